@@ -1,0 +1,1 @@
+"""Gates, which read activations, and interventions, which write them."""

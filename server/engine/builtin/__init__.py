@@ -1,0 +1,1 @@
+"""Continuous batching over stock transformers models."""
