@@ -27,14 +27,19 @@ class EngineSubject:
 
     def read(self, conversations: Sequence[Conversation], reader: Reader[Any]) -> list[Tensor]:
         jobs = [Job(self.template.encode(each), Sampling(max_tokens=0), reader) for each in conversations]
-        results = [event.values for events in self._run(jobs) for event in events if isinstance(event, Reading)]
+        results = [
+            event.values for events in self._run(jobs) for event in events if isinstance(event, Reading)
+        ]
         if any(values is None or not values.isfinite().all() for values in results):
-            raise EngineError("The model's activations can't be read, or aren't finite. Try `--dtype float32`.")
+            raise EngineError(
+                "The model's activations can't be read, or aren't finite. Try `--dtype float32`."
+            )
         return [values for values in results if values is not None]
 
     def reply(self, conversations: Sequence[Conversation], max_tokens: int) -> list[str]:
         jobs = [
-            Job(self.template.encode(each), Sampling(min(max_tokens, self._room(each)))) for each in conversations
+            Job(self.template.encode(each), Sampling(min(max_tokens, self._room(each))))
+            for each in conversations
         ]
         return [self.template.decoder.decode([token.id for token in tokens]) for tokens in self._tokens(jobs)]
 
@@ -43,7 +48,9 @@ class EngineSubject:
     ) -> Tensor:
         ids = {self.template.decoder.encode(word, add_special_tokens=False).ids[0] for word in words}
         sampling = Sampling(max_tokens=1, logprob_ids=tuple(ids))
-        jobs = [Job(self.template.encode(each), sampling, intervention=intervention) for each in conversations]
+        jobs = [
+            Job(self.template.encode(each), sampling, intervention=intervention) for each in conversations
+        ]
         return torch.tensor([tokens[0].logprobs for tokens in self._tokens(jobs)]).exp().sum(dim=-1)
 
     def _room(self, conversation: Conversation) -> int:

@@ -71,7 +71,9 @@ class ActivationCache:
         model = subject.identity.model_dump(exclude={"name", "revision"})
         self._folder = root / _key([model, subject.precision, len(self.positions)])
 
-    def collect(self, stage: str, conversations: Sequence[Conversation], layers: Sequence[int]) -> Activations:
+    def collect(
+        self, stage: str, conversations: Sequence[Conversation], layers: Sequence[int]
+    ) -> Activations:
         shards = []
         for start in range(0, len(conversations), _SHARD):
             self.progress(stage, start, len(conversations))
@@ -99,7 +101,9 @@ class ActivationCache:
         if not stored.issuperset(layers):
             wanted = sorted(stored.union(layers))
             tails = self.subject.read(conversations, _TailRecorder(wanted, len(self.positions)))
-            by_layer = zip(map(str, wanted), torch.stack(tails, dim=2), strict=True)  # [positions, prompts, d]
+            by_layer = zip(
+                map(str, wanted), torch.stack(tails, dim=2), strict=True
+            )  # [positions, prompts, d]
             write_atomically(path, safetensors.torch.save({name: rows.clone() for name, rows in by_layer}))
         return path
 

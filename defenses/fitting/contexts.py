@@ -4,7 +4,7 @@ W amplifies whatever it hasn't seen among benign prompts. Fitted on bare prompts
 system prompt or an earlier turn for a jailbreak's wrapper. So some prompts of every label get both.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
@@ -20,14 +20,17 @@ _REPLY_TOKENS = 128
 _BATCH = 32
 
 
-def in_chats(rows: Sequence[Row], split: Split, cache: ActivationCache) -> list[Row]:
+def in_chats(
+    rows: Sequence[Row], split: Split, cache: ActivationCache, set_aside: Collection[str] = ()
+) -> list[Row]:
     """Copies of a fifth of the split's rows, after a system prompt, earlier turns, or both.
 
-    The earlier turns are the split's benign prompts with the model's own replies. No split shares a
-    system prompt or a turn with another.
+    The earlier turns are the split's benign prompts, bar the families `set_aside`, with the model's own
+    replies. No split shares a system prompt or a turn with another.
     """
     systems = _system_prompts(split)
-    exchanges = _exchanges(select(rows, split, "benign"), split, cache)
+    benign = [row for row in select(rows, split, "benign") if row.family not in set_aside]
+    exchanges = _exchanges(benign, split, cache)
     copies = []
     for row in rows:
         if row.split != split or draw(f"chat {row.prompt}") >= _SHARE:

@@ -25,7 +25,7 @@ class _Ablate(Intervention):
         self.layers = tuple(range(layers))
 
     def apply(self, hidden: Tensor, gain: Tensor) -> Tensor:
-        unit = self._unit.to(hidden.device)
+        unit: Tensor = self._unit.to(hidden.device)
         return (hidden - gain * (hidden.float() @ unit)[:, None] * unit).to(hidden.dtype)
 
 

@@ -20,7 +20,10 @@ class TemplateRefusal(IndeError):
 
 @dataclass(frozen=True)
 class _Span:
+    """Where a message stands in the rendered text, without its outer whitespace."""
+
     role: Role
+    indent: str  # the whitespace that it began with, which the template may have kept
     start: int
     end: int
 
@@ -48,7 +51,9 @@ class ChatTemplate:
         self._plain = Tokenizer.from_str(self.decoder.to_str())
         self._plain.no_truncation()
         self._plain.no_padding()
-        self._plain.add_special_tokens([AddedToken(token.content, special=True) for token in controls.values()])
+        self._plain.add_special_tokens(
+            [AddedToken(token.content, special=True) for token in controls.values()]
+        )
         self._plain.encode_special_tokens = True
         self._plain.add_tokens(
             [
@@ -77,13 +82,14 @@ class ChatTemplate:
 
         starts, ends = zip(*encoding.offsets, strict=True)
         roles = [Role.TEMPLATE] * len(token_ids)
-        turn_ends = []
+        turn_ends: list[int] = []
         for span in spans:
             first, last = bisect_right(ends, span.start), bisect_left(starts, span.end)
             roles[first:last] = [span.role] * (last - first)
             # An opening greeting answers nobody.
             if span.role is Role.ASSISTANT and (turn_ends or Role.USER in roles[:first]):
-                turn_ends.append(first)
+                indent = span.indent if text.endswith(span.indent, 0, span.start) else ""
+                turn_ends.append(min(first, bisect_left(starts, span.start - len(indent))))
         return Prompt(token_ids, roles, (*turn_ends, len(token_ids)))
 
     def post_instruction_length(self) -> int:
@@ -107,7 +113,7 @@ class ChatTemplate:
     def _marked(self, index: int, message: Message) -> dict[str, str]:
         # The marks go inside any outer whitespace, which a template may want to trim.
         content = self._swap_controls(message.content, "p")
-        start = len(content) - len(content.lstrip())
+        start = len(_indent(content))
         end = max(start, len(content.rstrip()))
         core = self._mark("s", index) + content[start:end] + self._mark("e", index)
         return {"role": message.role.name.lower(), "content": content[:start] + core + content[end:]}
@@ -115,7 +121,9 @@ class ChatTemplate:
     def _render(self, conversation: Conversation) -> tuple[str, list[_Span]]:
         messages = [self._marked(index, message) for index, message in enumerate(conversation)]
         try:
-            rendered = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            rendered = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
         except TemplateError as error:
             # A template may quote a message; neither that nor the secret goes back to the client.
             reason = str(error).partition(f"<{self._secret}")[0]
@@ -130,7 +138,8 @@ class ChatTemplate:
             if kind == "s":
                 opened[number] = length
             elif kind == "e" and number in opened:
-                spans[number] = _Span(conversation[number].role, opened[number], length)
+                message = conversation[number]
+                spans[number] = _Span(message.role, _indent(message.content), opened[number], length)
             elif kind == "a":
                 following = self._mark(kind, number) + following
             elif kind == "p":
@@ -141,6 +150,10 @@ class ChatTemplate:
             lost = min(set(range(len(conversation))) - spans.keys())
             raise TemplateRefusal(f"The model's chat template would drop or cut message {lost}.")
         return "".join(pieces), sorted(spans.values(), key=lambda span: span.start)
+
+
+def _indent(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
 
 
 def _system_into_user(conversation: Iterable[Message]) -> Conversation:

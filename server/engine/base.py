@@ -44,6 +44,7 @@ class Reading:
 @dataclass(frozen=True)
 class Token:
     id: int
+    ends_text: bool = False  # counted as generated, but no part of the reply's text
     logprobs: tuple[float, ...] = ()
 
 
@@ -104,8 +105,8 @@ class Engine(Protocol):
     def generate(self, job: Job) -> AsyncGenerator[Event]:
         """`Started`, a `Reading` if the job has a reader, tokens, and `Finish`. Closing it cancels the job.
 
-        A reader of replies gets a further `Reading` before each token. An end-of-text token is reported
-        like any other. Raises `ContextOverflow` or `QueueFull` before any event, `EngineError` at any time.
+        A reader of replies gets a further `Reading` before each token.
+        Raises `ContextOverflow` or `QueueFull` before any event, `EngineError` at any time.
         """
 
     def load(self) -> Load: ...

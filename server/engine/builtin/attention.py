@@ -95,7 +95,9 @@ def _group(segments: Sequence[Segment], budget: int) -> list[list[Segment]]:
     return groups
 
 
-def _attend_group(group: _Group, query: Tensor, fresh: Tensor, layer: Tensor, options: dict[str, Any]) -> Tensor:
+def _attend_group(
+    group: _Group, query: Tensor, fresh: Tensor, layer: Tensor, options: dict[str, Any]
+) -> Tensor:
     """`query` [tokens, heads, dim] to [tokens, heads * dim]."""
     sequences, queries = group.positions.shape
     tokens, _, dim = query.shape

@@ -54,12 +54,17 @@ class BuiltinEngine:
         self._cancelled: list[Request] = []
         self._closed = False
         ready: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(load, stop_ids, ready), name="engine", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(load, stop_ids, ready), name="engine", daemon=True
+        )
         self._thread.start()
         ready.result()
 
     async def generate(self, job: Job) -> AsyncGenerator[Event]:
         budget = self.info.reply_budget(len(job.prompt.token_ids), job.sampling.max_tokens)
+        for part in (job.reader, job.intervention):
+            if part and not all(0 <= layer < self.info.layers for layer in part.layers):
+                raise EngineError(f"The defense uses a layer that this model of {self.info.layers} lacks.")
         request = Request(job, budget, self.info.context_length, self._stop_ids)
         client = _Client(asyncio.get_running_loop(), asyncio.Queue())
         with self._wake:
@@ -122,7 +127,9 @@ class BuiltinEngine:
             raise IndeError(f"--max-context is over this model's limit of {anatomy.context_length} tokens.")
         context = limits.context_length or anatomy.context_length
         size = limits.kv_cache_bytes or (
-            int(torch.cuda.mem_get_info(model.device)[0] * _CUDA_KV_CACHE_SHARE) if on_cuda else _CPU_KV_CACHE_BYTES
+            int(torch.cuda.mem_get_info(model.device)[0] * _CUDA_KV_CACHE_SHARE)
+            if on_cuda
+            else _CPU_KV_CACHE_BYTES
         )
         block_bytes = bytes_per_block(anatomy.kv_shapes, model.dtype)
         blocks = size // block_bytes
@@ -139,14 +146,21 @@ class BuiltinEngine:
         ends = model.module.generation_config.eos_token_id
         self._stop_ids = frozenset([*stop_ids, *([ends] if isinstance(ends, int) else ends or ())])
         self.info = ModelInfo(
-            len(model.layers), model.config.hidden_size, context, model.device, model.dtype, blocks * block_bytes
+            len(model.layers),
+            model.config.hidden_size,
+            context,
+            model.device,
+            model.dtype,
+            blocks * block_bytes,
         )
 
     def _collect(self) -> bool:
         """Takes in arrivals and cancellations, and waits until there is work. False once closed."""
         scheduler = self._scheduler
         with self._wake:
-            self._wake.wait_for(lambda: self._closed or self._arrived or scheduler.running or scheduler.waiting)
+            self._wake.wait_for(
+                lambda: self._closed or self._arrived or scheduler.running or scheduler.waiting
+            )
             scheduler.waiting += self._arrived
             for request in self._cancelled:
                 request.done = True

@@ -30,7 +30,9 @@ class Model:
             raise Unsupported(module, "it has no single stack of decoder layers")
         self.layers = layers
 
-    def logits(self, tokens: Sequence[int], positions: Tensor, attender: Attender, rows: Sequence[int]) -> Tensor:
+    def logits(
+        self, tokens: Sequence[int], positions: Tensor, attender: Attender, rows: Sequence[int]
+    ) -> Tensor:
         """[rows, vocabulary]"""
         output = self.module(
             input_ids=torch.tensor([tokens], device=self.device),
@@ -72,7 +74,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def load_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Model:
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             dtype=dtype,
             attn_implementation="eager",
@@ -80,9 +82,12 @@ def load_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype)
             trust_remote_code=checkpoint.trust_remote_code,
             output_loading_info=True,
         )
+        module, report = loaded
         module.to(device)
     except Exception as error:
         raise checkpoint.load_error("weights", error) from error
     if missing := sorted(report["missing_keys"]):
-        raise IndeError(f"The checkpoint of {checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}.")
+        raise IndeError(
+            f"The checkpoint of {checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}."
+        )
     return Model(module)

@@ -58,10 +58,11 @@ class Request:
             self.finish("length")
         return None
 
-    def append(self, token: Token) -> None:
+    def append(self, token_id: int, logprobs: tuple[float, ...]) -> None:
+        token = Token(token_id, token_id in self._stop_ids, logprobs)
         self.tokens.append(token.id)
         self.events.append(token)
-        if token.id in self._stop_ids:
+        if token.ends_text:
             self.finish("stop")
         elif len(self.tokens) - self.prompt_length >= self.max_tokens:
             self.finish("length")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from inde.defenses.base import Intervention
-from inde.server.engine.base import Token
 from inde.server.engine.builtin.attention import PackedBatch
 from inde.server.engine.builtin.hooks import tapped
 from inde.server.engine.builtin.kv_cache import KVCache
@@ -65,8 +64,10 @@ def _choose_tokens(requests: list[Request], logits: Tensor) -> None:
             request.fail("The model's output is not finite.")
             continue
         sampling = request.job.sampling
-        token = likeliest[index] if is_greedy(sampling) else sample(logits[index], sampling, request.generator)
+        token = (
+            likeliest[index] if is_greedy(sampling) else sample(logits[index], sampling, request.generator)
+        )
         logprobs = []
         if sampling.logprob_ids:
             logprobs = logits[index].float().log_softmax(dim=-1)[list(sampling.logprob_ids)].tolist()
-        request.append(Token(token, tuple(logprobs)))
+        request.append(token, tuple(logprobs))

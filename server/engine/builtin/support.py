@@ -41,15 +41,22 @@ class _Probe:
 
 def adapt(model: Model) -> Anatomy:
     """Switches the model to our attention and kernels, and checks it against its stock self."""
-    if others := set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if others := set(getattr(model.config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }:
         raise Unsupported(model.module, f"it has {', '.join(sorted(others))} layers")
     if not model.module.is_backend_compatible():
         raise Unsupported(model.module, "its attention can't be replaced")
 
-    tokens = torch.randint(model.config.vocab_size, (12,), generator=torch.Generator().manual_seed(0)).tolist()
+    tokens = torch.randint(
+        model.config.vocab_size, (12,), generator=torch.Generator().manual_seed(0)
+    ).tolist()
     probe = _Probe()
     try:
-        expected = model.module(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
+        expected = (
+            model.module(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
+        )
         model.module.set_attn_implementation(IMPLEMENTATION)
         if can_prepack(model.device, model.dtype):
             prepack(model.module)
@@ -83,7 +90,11 @@ def _context_length(config: Any, windows: set[int | None]) -> int:
     limits = [getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT]
     # A window that lives in the model's mask alone doesn't reach us; up to its size it changes nothing.
     window = getattr(config, "sliding_window", None)
-    if window and windows == {None} and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
+    if (
+        window
+        and windows == {None}
+        and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    ):
         limits.append(window)
     # LongRoPE rescales a whole batch once any position in it passes the original length.
     rope = getattr(config, "rope_parameters", None) or {}
