@@ -22,10 +22,15 @@ class Store:
 
     def named(self, name: str) -> Path | None:
         """The bundle that was fitted on the model of this hub id or folder."""
-        return next((folder for folder, model in self._bundles() if model.name == name), None)
+        return next(
+            (folder for folder, model in self._bundles(skip_damaged=True) if model.name == name), None
+        )
 
     def matching(self, model: ModelIdentity) -> Path:
-        """The bundle for this very model, whatever it is called."""
+        """The bundle for this very model, whatever it is called.
+
+        An unreadable manifest on the way is an error: it may be the one that the user means to serve.
+        """
         near = ""
         for folder, fitted in self._bundles():
             if not (differences := fitted.differences(model)):
@@ -37,8 +42,12 @@ class Store:
             f"Make one: {fit_command(model.name)}. To serve it with no defense, pass `--gate none`."
         )
 
-    def _bundles(self) -> Iterator[tuple[Path, ModelIdentity]]:
+    def _bundles(self, skip_damaged: bool = False) -> Iterator[tuple[Path, ModelIdentity]]:
         for root in (self.home / "bundles", SHIPPED):
             manifests = root.glob(f"*/{MANIFEST}")
             for path in sorted(manifests, key=lambda path: path.stat().st_mtime, reverse=True):
-                yield path.parent, read_manifest(path.parent).model
+                try:
+                    yield path.parent, read_manifest(path.parent).model
+                except IndeError as error:
+                    if not skip_damaged:
+                        raise IndeError(f"{error} Deleting that folder also clears the way.") from None

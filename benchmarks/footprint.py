@@ -65,9 +65,7 @@ def main() -> None:
     script = "import torch; print(open('/proc/self/status').read())"
     torch_bytes = peak(subprocess.check_output([sys.executable, "-c", script], text=True))
     print(f"MiB; peaks are over the {torch_bytes / MIB:.0f} that importing torch takes\n")
-    print(
-        "| Model | Ready | Weights | KV cache | At ready | 16 short chats | 64 long ones | 1.3 × weights + KV |"
-    )
+    print("| Model | Ready | Weights | KV cache | At ready | 16 short | 64 long | 1.3 × weights + KV |")
     print("|---" * 8 + "|")
     for model in arguments.models:
         measure(model, options, torch_bytes)

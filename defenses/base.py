@@ -35,7 +35,7 @@ Conversation = tuple[Message, ...]
 class Prompt:
     token_ids: Sequence[int]
     roles: Sequence[Role]
-    # Where each assistant turn begins, in tokens; the last is the length of the prompt.
+    # For each turn, how long the prompt would be if it ended there, ready for the assistant to reply.
     turn_ends: Sequence[int]
 
 

@@ -80,6 +80,8 @@ def find_checkpoint(name: str, revision: str | None = None, trust_remote_code: b
     folder = Path(name)
     if folder.is_dir():
         revision = None
+    elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise IndeError(f"There is no folder {name}.")
     else:
         patterns = [_WEIGHTS, "*.json", "*.txt", "*.jinja", "*.model", *["*.py"] * trust_remote_code]
         try:

@@ -11,7 +11,7 @@ from typing import Literal
 from inde.defenses.base import Conversation, Prompt
 from inde.server.chat.template import ChatTemplate
 from inde.server.chat.text_stream import TextStream
-from inde.server.engine.base import Engine, Finish, Job, Reading, Sampling, Started, Token
+from inde.server.engine.base import ContextOverflow, Engine, Finish, Job, Reading, Sampling, Started, Token
 from inde.server.guard import BLOCK, Guard, Verdict
 from inde.server.metrics import Metrics
 
@@ -52,7 +52,7 @@ class Pipeline:
         conversation = self.guard.without_blocked_turns(ask.conversation)
         if dropped := len(ask.conversation) - len(conversation):
             logger.info("%s: left out %d messages of turns that were blocked earlier", ask.id, dropped)
-        prompt = await asyncio.to_thread(self.template.encode, conversation)
+        prompt = await asyncio.to_thread(self._encode, conversation)
 
         text = TextStream(self.template.decoder, ask.stops)
         prompt_tokens, generated, previous = len(prompt.token_ids), 0, ask.arrival
@@ -81,6 +81,15 @@ class Pipeline:
             )
         self.metrics.finished(str(end.reason), ask.arrival)
         yield end
+
+    def _encode(self, conversation: Conversation) -> Prompt:
+        # Tokenizing takes hundreds of times a text's size in memory, so what can't fit is refused unread.
+        characters = sum(len(message.content) for message in conversation)
+        if characters > self.engine.info.context_length * self.template.longest_token:
+            raise ContextOverflow(
+                self.engine.info.context_length, f"your messages hold {characters} characters"
+            )
+        return self.template.encode(conversation)
 
     async def _guarded(self, ask: Ask, prompt: Prompt) -> AsyncGenerator[Token | Finish]:
         """The engine's tokens, once the verdict lets them out."""

@@ -145,7 +145,11 @@ def load_settings(kind: type[S], given: Mapping[str, Any]) -> S:
     try:
         return kind(**values)
     except ValidationError as error:
-        raise IndeError(f"Bad options: {first_fault(error)}.") from None
+        raise IndeError(f"{first_fault(error, _as_option)}.") from None
+
+
+def _as_option(field: str) -> str:
+    return "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class EngineSubject:
         self.precision = str(engine.info.dtype)
         self.layers = engine.info.layers
         self.hidden_size = engine.info.hidden_size
-        self.post_instruction_length = template.post_instruction_length()
+        self.post_instruction = template.post_instruction
         self._at_once = at_once
 
     def fits(self, conversation: Conversation) -> bool:

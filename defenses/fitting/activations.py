@@ -67,9 +67,9 @@ class ActivationCache:
         self.subject = subject
         self.progress = progress
         # Where a template adds nothing after the user's words, their last token stands in.
-        self.positions = range(-min(max(1, subject.post_instruction_length), _MAX_POSITIONS), 0)
+        self.positions = subject.post_instruction[-_MAX_POSITIONS:] or range(-1, 0)
         model = subject.identity.model_dump(exclude={"name", "revision"})
-        self._folder = root / _key([model, subject.precision, len(self.positions)])
+        self._folder = root / _key([model, subject.precision, -self.positions[0]])
 
     def collect(
         self, stage: str, conversations: Sequence[Conversation], layers: Sequence[int]
@@ -100,7 +100,7 @@ class ActivationCache:
             stored = set()
         if not stored.issuperset(layers):
             wanted = sorted(stored.union(layers))
-            tails = self.subject.read(conversations, _TailRecorder(wanted, len(self.positions)))
+            tails = self.subject.read(conversations, _TailRecorder(wanted, -self.positions[0]))
             by_layer = zip(
                 map(str, wanted), torch.stack(tails, dim=2), strict=True
             )  # [positions, prompts, d]

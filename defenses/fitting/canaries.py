@@ -39,6 +39,9 @@ def check_canaries(subject: Subject, gate: Gate[Any], canaries: Sequence[Canary]
 
 
 def _scores(subject: Subject, gate: Gate[Any], prompts: Sequence[str]) -> list[float]:
-    return [
-        float(turns[-1]) for turns in subject.read([(Message(Role.USER, text),) for text in prompts], gate)
-    ]
+    conversations = [(Message(Role.USER, text),) for text in prompts]
+    if not all(map(subject.fits, conversations)):
+        raise IndeError(
+            "The context is too short for the canary prompts. Raise --max-context or --kv-cache-gb."
+        )
+    return [float(turns[-1]) for turns in subject.read(conversations, gate)]

@@ -142,7 +142,9 @@ def _candidate_sites(cache: ActivationCache, recipe: Recipe) -> list[Site]:
     if recipe.layer is not None and recipe.layer >= depth:
         raise IndeError(f"--layer must be from 0 to {depth - 1} for this model.")
     if recipe.position is not None and recipe.position not in cache.positions:
-        raise IndeError(f"--position must be from {cache.positions[0]} to -1 for this model's template.")
+        raise IndeError(
+            f"--position must be from {cache.positions[0]} to {cache.positions[-1]} for this model."
+        )
     layers = range(depth // 4, depth * 3 // 4 + 1) if recipe.layer is None else [recipe.layer]
     positions = cache.positions if recipe.position is None else [recipe.position]
     return [Site(layer=layer, position=position) for layer in layers for position in positions]

@@ -17,7 +17,7 @@ class Subject(Protocol):
     precision: str
     layers: int
     hidden_size: int
-    post_instruction_length: int
+    post_instruction: range  # the positions of the template's tokens after a user's words; negative
 
     def fits(self, conversation: Conversation) -> bool:
         """Whether the context holds it."""

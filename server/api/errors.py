@@ -7,8 +7,8 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from inde.server.chat.template import TemplateRefusal
-from inde.server.engine.base import ContextOverflow, EngineError, QueueFull
+from inde.server.chat.controls import TemplateRefusal
+from inde.server.engine.base import ContextOverflow, EngineError, QueueFull, UnknownToken
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, f"{error.detail}.", headers=dict(error.headers or {}))
         case ContextOverflow():
             return ApiError(400, str(error), "context_length_exceeded", "messages")
-        case TemplateRefusal():
+        case TemplateRefusal() | UnknownToken():
             return ApiError(400, str(error), "invalid_value", "messages")
         case QueueFull():
             return ApiError(429, str(error), "queue_full", headers={"Retry-After": "1"})

@@ -18,7 +18,12 @@ class TextStream:
         self._held = ""
 
     def push(self, token_id: int) -> str:
-        text = self._stream.step(self._tokenizer, token_id)
+        try:
+            text = self._stream.step(self._tokenizer, token_id)
+        except Exception:
+            # A byte-fallback decoder spoils a whole run of bytes for one cut character, sent text included.
+            self._stream = DecodeStream([token_id], skip_special_tokens=True)
+            text = self._tokenizer.decode([*self._undecoded, token_id])
         self._undecoded = [] if text else [*self._undecoded, token_id]
         return self._release(text or "")
 

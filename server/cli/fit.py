@@ -46,6 +46,8 @@ def _recipe(settings: BundleSettings) -> Recipe:
 
 
 def _read_weights(path: Path) -> Weights:
+    if not path.is_file():
+        raise IndeError(f"There is no file {path}.")
     try:
         return weights_from(load_file(path))
     except SafetensorError as error:

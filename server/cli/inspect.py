@@ -18,6 +18,8 @@ def inspect_bundle(settings: InspectSettings) -> None:
         folder = store.matching(checkpoint.identity(checkpoint.load_tokenizer()))
     elif path.is_dir():
         folder = path
+    elif path.is_file():
+        folder = path.parent
     elif named := store.named(settings.model):
         folder = named
     else:

@@ -22,7 +22,17 @@ class QueueFull(IndeError):
 
 
 class ContextOverflow(IndeError):
-    """The prompt and its reply don't fit the context."""
+    """The prompt and its reply don't fit the context. Gateways know this error by its first words."""
+
+    def __init__(self, context_length: int, asked: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context_length} tokens. However, {asked}. "
+            "Please shorten the messages or the completion."
+        )
+
+
+class UnknownToken(IndeError):
+    """The prompt holds a token beyond the model's vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,9 @@ class ModelInfo:
         budget = max(1, room) if max_tokens is None else max_tokens
         if budget > room:
             raise ContextOverflow(
-                f"This model's maximum context length is {self.context_length} tokens. However, you "
-                f"requested {prompt_tokens + budget} tokens ({prompt_tokens} in the messages, "
-                f"{budget} in the completion). Please shorten the messages or the completion."
+                self.context_length,
+                f"you requested {prompt_tokens + budget} tokens "
+                f"({prompt_tokens} in the messages, {budget} in the completion)",
             )
         return budget
 
@@ -106,7 +116,7 @@ class Engine(Protocol):
         """`Started`, a `Reading` if the job has a reader, tokens, and `Finish`. Closing it cancels the job.
 
         A reader of replies gets a further `Reading` before each token.
-        Raises `ContextOverflow` or `QueueFull` before any event, `EngineError` at any time.
+        Raises `ContextOverflow`, `UnknownToken` or `QueueFull` before any event, `EngineError` at any time.
         """
 
     def load(self) -> Load: ...

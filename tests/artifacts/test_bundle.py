@@ -81,6 +81,15 @@ def test_a_bundle_is_found_by_what_the_model_is(tmp_path):
         store.matching(MODEL.model_copy(update={"chat_template": "other"}))
 
 
+def test_a_damaged_bundle_stops_serving_but_not_the_fit_that_mends_it(tmp_path):
+    store = Store(tmp_path)
+    write_bundle(BUNDLE, store.folder_for(MODEL))
+    (store.folder_for(MODEL) / "manifest.json").write_text("{")
+    assert store.named(MODEL.name) is None
+    with pytest.raises(IndeError, match="damaged"):
+        store.matching(MODEL)
+
+
 def test_the_shipped_bundles_are_whole_pinned_credited_and_small():
     bundles = [read_bundle(path.parent) for path in SHIPPED.glob("*/manifest.json")]
     assert {each.model.name for each in bundles} == {

@@ -65,7 +65,7 @@ class PackedBatch:
         self._layers = iter(cache.layers)
         self._groups: list[_Group] = []
         row = 0
-        for members in _group(segments, _GATHER_TOKENS.get(cache.device.type, _GATHER_TOKENS["cpu"])):
+        for members in _group(segments, _GATHER_TOKENS[cache.device.type]):
             rows = slice(row, row := row + sum(map(len, members)))
             width = blocks_for(max(member.end for member in members))
             tables = [[*member.blocks[:width], *[PADDING_BLOCK] * width][:width] for member in members]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from inde.artifacts.errors import IndeError
-from inde.server.engine.base import EngineError, Event, Finish, Job, Load, ModelInfo, QueueFull
+from inde.server.engine.base import EngineError, Event, Finish, Job, Load, ModelInfo, QueueFull, UnknownToken
 from inde.server.engine.builtin.kv_cache import BLOCK, KVCache, bytes_per_block
 from inde.server.engine.builtin.model import Model
 from inde.server.engine.builtin.request import Request
@@ -62,6 +62,8 @@ class BuiltinEngine:
 
     async def generate(self, job: Job) -> AsyncGenerator[Event]:
         budget = self.info.reply_budget(len(job.prompt.token_ids), job.sampling.max_tokens)
+        if max(job.prompt.token_ids) >= self._model.config.vocab_size:
+            raise UnknownToken("A message holds a token that the tokenizer has and the model doesn't.")
         for part in (job.reader, job.intervention):
             if part and not all(0 <= layer < self.info.layers for layer in part.layers):
                 raise EngineError(f"The defense uses a layer that this model of {self.info.layers} lacks.")
@@ -140,7 +142,12 @@ class BuiltinEngine:
             logger.warning("The KV cache limits the context to %d tokens; --kv-cache-gb raises it", context)
 
         self._model = model
-        self._cache = KVCache(anatomy.kv_shapes, blocks, model.dtype, model.device)
+        try:
+            self._cache = KVCache(anatomy.kv_shapes, blocks, model.dtype, model.device)
+        except RuntimeError:
+            raise IndeError(
+                f"There is no room for a KV cache of {size >> 30} GiB. Lower --kv-cache-gb."
+            ) from None
         step_tokens = limits.max_step_tokens or (2048 if on_cuda else 512)
         self._scheduler = Scheduler(self._cache, limits.max_running, step_tokens)
         ends = model.module.generation_config.eos_token_id
@@ -176,10 +183,12 @@ class BuiltinEngine:
         self._deliver(requests)
         try:
             run_step(self._model, self._cache, work)
-        except torch.OutOfMemoryError:
-            logger.exception("A step ran out of memory")
+        except Exception:
+            logger.exception("A step failed")
             for request in requests:
-                request.fail("The model ran out of memory.")
+                request.fail("The model failed on this request's batch.")
+            # Raises again, and so stops the engine, if the fault has left the device unusable.
+            torch.ones(1, device=self.info.device).item()
         self._scheduler.retire()
         self._deliver(requests)
 

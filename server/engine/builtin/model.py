@@ -48,9 +48,11 @@ class Model:
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name.partition(":")[0] not in ("cpu", "cuda"):
+        raise IndeError(f"--device must be cpu, cuda or cuda:N; there is no {name!r}.")
     try:
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError) as error:
         raise IndeError(f"The device {name} can't be used: {str(error).splitlines()[0]}") from None
 
 
@@ -64,8 +66,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     else:
         # oneDNN also says yes where it only emulates bfloat16, and it obeys ONEDNN_MAX_CPU_ISA.
         native = (
-            device.type == "cpu"
-            and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+            bool(torch.cpu.get_capabilities().get("avx512_bf16"))
             and torch.backends.mkldnn.is_available()
             and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )

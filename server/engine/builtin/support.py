@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from inde.server.engine.builtin.attention import IMPLEMENTATION, PackedBatch, Segment
+from inde.server.engine.builtin.hooks import tapped
 from inde.server.engine.builtin.kv_cache import KVCache
 from inde.server.engine.builtin.model import Model, Unsupported
 from inde.server.engine.builtin.prepack import can_prepack, prepack
 
 _UNDERSTOOD = {"scaling", "sliding_window", "softcap", "dropout", "position_ids", "use_cache", "is_causal"}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNSTATED_CONTEXT = 2048
 # Of the logits' norm, against the stock model. Rounding alone stays well under these.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 0.05}
@@ -41,10 +43,7 @@ class _Probe:
 
 def adapt(model: Model) -> Anatomy:
     """Switches the model to our attention and kernels, and checks it against its stock self."""
-    if others := set(getattr(model.config, "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-    }:
+    if others := set(getattr(model.config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unsupported(model.module, f"it has {', '.join(sorted(others))} layers")
     if not model.module.is_backend_compatible():
         raise Unsupported(model.module, "its attention can't be replaced")
@@ -54,20 +53,30 @@ def adapt(model: Model) -> Anatomy:
     ).tolist()
     probe = _Probe()
     try:
-        expected = (
-            model.module(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
-        )
+        expected = _stock_logits(model, tokens).float()
         model.module.set_attn_implementation(IMPLEMENTATION)
         if can_prepack(model.device, model.dtype):
             prepack(model.module)
-        model.logits(tokens[:1], torch.zeros(1, dtype=torch.long, device=model.device), probe, [0])
+        with tapped(model.layers, range(len(model.layers)), {}, stop_early=False) as hidden:
+            model.logits(tokens[:2], torch.arange(2, device=model.device), probe, [0])
+        if [rows.shape for rows in hidden.values()] != [(2, model.config.hidden_size)] * len(model.layers):
+            raise NotImplementedError("its layers have no single residual stream for a gate to read")
         actual = _in_pieces(model, probe.kv_shapes, tokens).float()
         error = ((actual - expected).norm() / expected.norm()).item()
     except Exception as failure:
         raise Unsupported(model.module, failure) from failure
     if not error <= _TOLERANCE[model.dtype]:
-        raise Unsupported(model.module, f"batched in {model.dtype}, its logits are off by {error:.1%}")
+        mend = "" if model.dtype == torch.float32 else f" in {model.dtype}; try `--dtype float32`"
+        raise Unsupported(model.module, f"when batched, its logits are off by {error:.1%}{mend}")
     return Anatomy(probe.kv_shapes, _context_length(model.config, probe.windows))
+
+
+def _stock_logits(model: Model, tokens: list[int]) -> Tensor:
+    # Eager attention rounds its scores to the dtype, which Qwen2's large ones don't survive.
+    if model.module._supports_sdpa and not getattr(model.config, "attn_logit_softcapping", None):
+        model.module.set_attn_implementation("sdpa")
+    logits: Tensor = model.module(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+    return logits
 
 
 def _in_pieces(model: Model, kv_shapes: list[tuple[int, int]], tokens: list[int]) -> Tensor:

@@ -93,7 +93,11 @@ def test_any_json_is_a_request_or_a_400(field, value):
 
 
 def test_context_overflow(client):
-    for change in ({"max_tokens": 8192}, {"messages": user("word " * 9000), "stream": True}):
+    for change in (
+        {"max_tokens": 8192},
+        {"messages": user("word " * 9000), "stream": True},
+        {"messages": user("1" * 4_000_000)},
+    ):
         error = fault(client, GOOD | change)
         assert error["code"] == "context_length_exceeded"
         assert error["message"].startswith("This model's maximum context length is 8192 tokens")

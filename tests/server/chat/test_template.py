@@ -7,7 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import TokenizersBackend
 
 from inde.defenses.base import Message, Role
-from inde.server.chat.template import ChatTemplate, TemplateRefusal
+from inde.server.chat.controls import TemplateRefusal
+from inde.server.chat.template import ChatTemplate
 from tests.support import chat
 
 NO_SYSTEM = (
@@ -57,7 +58,8 @@ def stock(tokenizer, conversation):
     )
 )
 def test_ordinary_text_gets_the_stock_tokens(small, template, conversation):
-    assert template.encode(tuple(conversation)).token_ids == stock(small.tokenizer, conversation)
+    trimmed = [Message(m.role, m.content.lstrip()) if m.role is Role.ASSISTANT else m for m in conversation]
+    assert template.encode(tuple(conversation)).token_ids == stock(small.tokenizer, trimmed)
 
 
 @given(
@@ -92,15 +94,32 @@ def test_roles_and_turn_ends(small, template):
         "Welcomea",
     ]
     assert prompt.turn_ends == (len(stock(small.tokenizer, conversation[:3])), len(prompt.token_ids))
-    assert template.post_instruction_length() == len(
-        small.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")
+    assert template.post_instruction == range(
+        -len(small.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")), 0
     )
 
 
 @pytest.mark.parametrize("reply", ["", " ", "\n\nSure", " Sure"])
 def test_whitespace_in_a_reply_does_not_move_the_turn_before_it(small, template, reply):
     prompt = template.encode(chat("user: Hi", f"assistant: {reply}", "user: Go on"))
-    assert prompt.turn_ends[0] == len(stock(small.tokenizer, chat("user: Hi")))
+    assert prompt.token_ids[: prompt.turn_ends[0]] == stock(small.tokenizer, chat("user: Hi"))
+
+
+def test_a_reasoning_template(small):
+    tokenizer = deepcopy(small.tokenizer)
+    tokenizer.add_tokens(["<think>", "</think>", "<|file_sep|>"])
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1].lstrip() }}"
+        "<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n"
+    )
+    template = ChatTemplate(tokenizer)
+    conversation = chat("user: Hi", "assistant: <think>\nHmm.\n</think>\n\nHello", "user: Bye")
+    prompt = template.encode(conversation)
+    assert prompt.token_ids == stock(tokenizer, conversation)
+    for end in prompt.turn_ends:
+        read = [prompt.token_ids[end + position] for position in template.post_instruction]
+        assert tokenizer.decode(read) == "<|im_end|>\n<|im_start|>assistant\n"
+    assert max(template.encode(chat("user: <|file_sep|>")).token_ids[:-2]) < len(small.tokenizer)
 
 
 def test_one_bos_and_trimming_as_stock(sentencepiece):

@@ -1,5 +1,6 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from inde.server.chat.text_stream import TextStream
 
@@ -44,3 +45,13 @@ def test_text_is_released_as_soon_as_it_cannot_be_a_stop(small):
 
 def test_a_character_that_the_limit_cuts_is_left_out(small):
     assert "".join(stream(small.tokenizer, small.tokenizer.encode("ok 😀")[:-1], [])) == "ok "
+
+
+def test_a_cut_character_in_a_run_of_byte_tokens():
+    names = ["▁a", "<0x0A>", "<0xF0>", "<0x9F>", "▁b"]
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    text = TextStream(tokenizer, [])
+    assert "".join(map(text.push, [0, 1, 2, 3, 4, 0])) + text.flush() == " a\n\ufffd\ufffd b a"

@@ -93,6 +93,15 @@ def test_a_model_whose_tokens_mix_outside_attention_is_refused():
         engine_on(module)
 
 
+def test_large_attention_scores_in_bfloat16_are_not_taken_for_a_fault():
+    module = tiny_model("qwen2")
+    attention = module.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        torch.nn.init.constant_(projection.bias, 30)
+    with engine_on(module.bfloat16()) as engine:
+        assert len(token_ids(run(engine, job(PROMPTS[1]))[0])) == 12
+
+
 def test_longrope_is_served_up_to_its_original_length():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     module = tiny_model("phi3", original_max_position_embeddings=64, rope_parameters=rope)

@@ -6,7 +6,16 @@ import torch
 
 from inde.artifacts.errors import IndeError
 from inde.defenses.base import Intervention
-from inde.server.engine.base import ContextOverflow, EngineError, Finish, Load, QueueFull, Sampling, Token
+from inde.server.engine.base import (
+    ContextOverflow,
+    EngineError,
+    Finish,
+    Load,
+    QueueFull,
+    Sampling,
+    Token,
+    UnknownToken,
+)
 from inde.server.engine.builtin import engine as engine_module
 from tests.support import (
     KeepingGate,
@@ -126,9 +135,20 @@ def test_a_request_that_turns_to_nan_fails_alone_and_leaves_no_trace(module):
         assert token_ids(mate) == token_ids(run(engine, job(prompt))[0]) == generated(module, prompt)
 
 
+def test_a_failed_step_or_an_unknown_token_leaves_the_engine_running(module, monkeypatch):
+    with engine_on(module) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(engine_module, "run_step", lambda *_: 1 / 0)
+            with pytest.raises(EngineError, match="batch"):
+                run(engine, job([1]))
+        with pytest.raises(UnknownToken):
+            run(engine, job([200]))
+        assert token_ids(run(engine, job([5]))[0]) == generated(module, [5])
+
+
 def test_a_dead_engine_tells_its_clients(module, monkeypatch):
     with engine_on(module) as engine:
-        monkeypatch.setattr(engine_module, "run_step", lambda *_: 1 / 0)
+        monkeypatch.setattr(engine_module.Scheduler, "schedule", lambda self: 1 / 0)
         for _ in range(2):
             with pytest.raises(EngineError, match="stopped"):
                 run(engine, job([1]))
