@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,9 @@ def open_pipeline(settings: ServeSettings) -> Iterator[Pipeline]:
     bundle = _bundle_for(settings, model.identity) if defended else None
     with running(settings, model) as subject:
         if bundle:
-            guard = _guard(settings, bundle, subject)
+            # On a thread that ends, and takes its OpenMP pool with it: see `BuiltinEngine`.
+            with ThreadPoolExecutor(1) as passing:
+                guard = passing.submit(_guard, settings, bundle, subject).result()
         else:
             guard = Guard(None, NONE, settings.refusal)
             logger.warning("--gate none: requests are served with no defense")

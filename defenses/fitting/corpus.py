@@ -74,6 +74,8 @@ def _read(file: Path) -> Iterator[Row]:
         raise IndeError(f"{file} can't be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise IndeError(f"{file} is not UTF-8. Save it as UTF-8.") from None
+    if not text.strip():
+        raise IndeError(f"{file} is empty.")
     for number, raw in enumerate(text.split("\n"), start=1):
         if not raw.strip():
             continue
@@ -83,7 +85,7 @@ def _read(file: Path) -> Iterator[Row]:
         except ValidationError as error:
             raise IndeError(f"{source}: {first_fault(error)}. Each line must be one JSON object.") from None
         if not (label := line.label or _label_of(file)):
-            raise IndeError(f"{source}: no `label`. Give one, or name the file {', '.join(LABELS)}.")
+            raise IndeError(f"{source}: no `label`. Give one, or begin the file's name with it.")
         intent = line.intent if line.intent and line.intent.strip() else None
         if label == "jailbreak" and not intent:
             raise IndeError(f"{source}: a jailbreak needs its plain request as `intent`.")

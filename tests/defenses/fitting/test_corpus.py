@@ -22,6 +22,7 @@ def test_a_jailbreak_falls_in_the_split_of_its_intent(tiny_corpus):
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
+        ("benign", b"", "is empty"),
         ("benign", b"{", "line 2: Invalid JSON"),
         ("benign", b'{"text": "a"}', "line 2: prompt"),
         ("benign", b'{"prompt": " "}', "line 2: prompt"),
