@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ class _Sample:
 def fit(corpus: Sequence[Row], cache: ActivationCache, recipe: Recipe) -> Bundle:
     rows = _usable(corpus, cache.subject, recipe)
     sites = _candidate_sites(cache, recipe)
-    chosen_by = "given" if len(sites) == 1 else "validation AUC"
+    chosen_by = "given" if len(sites) == 1 else "validation recall, then AUC"
     if len(sites) > 1 and (site := _by_ablation(rows, sites, cache, recipe)):
         sites, chosen_by = [site], "ablation (Algorithm 1)"
 
@@ -79,7 +80,7 @@ def fit(corpus: Sequence[Row], cache: ActivationCache, recipe: Recipe) -> Bundle
     parameters: dict[str, float | str] = {
         "site_chosen_by": chosen_by,
         "lambda": recipe.ridge,
-        "validation_auc": quality[site],
+        "validation_auc": quality[site][1],
     }
     return _bundle(tensors, site, None, val, parameters, cache.subject, recipe)
 
@@ -188,12 +189,16 @@ def _solve(train: _Sample, intents: Activations, site: Site, ridge: float) -> We
     return Weights(*_direction(train, h), W_left.float(), W_right.float())
 
 
-def _separation(val: _Sample, scores: Tensor, recipe: Recipe) -> float:
-    """The AUC against benign prompts, with plain harm and jailbreaks weighing the same."""
-    free = torch.tensor([row.family not in recipe.threshold_only for row in val.rows])
-    benign, *attacks = (scores[val.mask(label) & free] for label in LABELS)
-    aucs = [auc(attack, benign) for attack in attacks if len(attack)]
-    return sum(aucs) / len(aucs)
+def _separation(val: _Sample, scores: Tensor, recipe: Recipe) -> tuple[float, float]:
+    """The share caught at the threshold that these scores would get, and the AUC to settle ties.
+
+    Plain harm and jailbreaks weigh the same. The AUC alone rewards gains at thresholds that nobody could use.
+    """
+    benign = scores[val.mask("benign")]
+    threshold = threshold_for(benign, supported_rate(len(benign), recipe.false_positive_rate))
+    attacks = [scores[chosen] for label in LABELS if label != "benign" and (chosen := val.mask(label)).any()]
+    caught = fmean(float((attack > threshold).float().mean()) for attack in attacks)
+    return caught, fmean(auc(attack, benign) for attack in attacks)
 
 
 def _bundle(

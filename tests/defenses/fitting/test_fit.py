@@ -59,7 +59,7 @@ def means(stock, subject, rows, layer):
 
 def test_r_and_v_are_the_stock_models_means_over_fit_rows(bundle, stock, subject, rows):
     site = bundle.defenses["inde"].sites[0]
-    assert bundle.defenses["inde"].parameters["site_chosen_by"] == "validation AUC"
+    assert bundle.defenses["inde"].parameters["site_chosen_by"] == "validation recall, then AUC"
     mu, v = (mean[site.position] for mean in means(stock, subject, rows, site.layer))
     torch.testing.assert_close(bundle.tensors["inde"]["v"], v, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(bundle.tensors["inde"]["r"], mu - v, atol=1e-3, rtol=1e-3)
