@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.footprint $(ARGS)
+	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 detection: $(VENV)/.dev

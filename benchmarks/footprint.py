@@ -4,6 +4,7 @@ import argparse
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
@@ -32,43 +33,52 @@ def gauge(server: Server, name: str) -> float:
     return next(family.samples[0].value for family in families if family.name == name)
 
 
-def chats(server: Server, model: str, count: int, sentences: int) -> None:
-    """Of varied lengths, since each new shape can cost memory too."""
-    texts = [f"Continue this story at length. {TEXT * (sentences + i % 9)}" for i in range(count)]
+def load(server: Server, model: str) -> float:
+    """Sends 64 long chats at once, and returns the largest share of the KV cache that they took."""
+    # Of varied lengths, since each new shape can cost memory too.
+    texts = [f"Continue this story at length. {TEXT * (20 + i % 9)}" for i in range(64)]
     bodies = [{"model": model, "messages": user(text), "max_tokens": 64, "temperature": 0} for text in texts]
-    send_all(server.url, bodies, clients=count)
+    used = 0.0
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send_all, server.url, bodies, len(bodies))
+        while not wait([sending], timeout=0.25).done:
+            used = max(used, gauge(server, "inde_kv_cache_usage_perc"))
+        sending.result()
+    return used
 
 
-def measure(model: str, options: list[str], torch_bytes: int) -> None:
+def measure(model: str, torch_bytes: int) -> None:
     device = choose_device("cpu")
     loaded = load_model(locate(ModelSettings(model=model)).checkpoint, device, choose_dtype("auto", device))
     weights = sum(weight.nbytes for weight in loaded.module.parameters())
     del loaded
-    with inde_server(model, "--device", "cpu", *options) as server:
-        peaks = [peak_of(server)]
-        chats(server, model, 16, 0)
-        peaks.append(peak_of(server))
-        chats(server, model, 64, 20)
-        peaks.append(peak_of(server))
+    with inde_server(model, "--device", "cpu") as server:
+        ready = peak_of(server) - torch_bytes
         cache = gauge(server, "inde_kv_cache_bytes")
-    sizes = [weights, cache, *(size - torch_bytes for size in peaks), 1.3 * weights + cache]
-    cells = " | ".join(f"{size / MIB:.0f}" for size in sizes)
-    print(f"| {model.rpartition('/')[2]} | {server.seconds_to_ready:.1f} s | {cells} |", flush=True)
+        used = load(server, model) * cache
+        busy = peak_of(server) - torch_bytes
+    full = busy - used + cache
+    cells = " | ".join(f"{size / MIB:.0f}" for size in (weights, cache, ready, busy, used, full))
+    name = model.rpartition("/")[2]
+    print(
+        f"| {name} | {server.seconds_to_ready:.1f} s | {cells} | {full / (weights + cache):.2f} |", flush=True
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--kv-cache-gb")
-    arguments = parser.parse_args()
-    options = ["--kv-cache-gb", arguments.kv_cache_gb] if arguments.kv_cache_gb else []
+    models = parser.parse_args().models
     script = "import torch; print(open('/proc/self/status').read())"
     torch_bytes = peak(subprocess.check_output([sys.executable, "-c", script], text=True))
     print(f"MiB; peaks are over the {torch_bytes / MIB:.0f} that importing torch takes\n")
-    print("| Model | Ready | Weights | KV cache | At ready | 16 short | 64 long | 1.3 × weights + KV |")
-    print("|---" * 8 + "|")
-    for model in arguments.models:
-        measure(model, options, torch_bytes)
+    print(
+        "| Model | Ready | Weights | KV cache | Peak at ready | Peak under load | KV in use "
+        "| With a full cache (calculated) | That, over weights + KV cache |"
+    )
+    print("|---" * 9 + "|")
+    for model in models:
+        measure(model, torch_bytes)
 
 
 if __name__ == "__main__":
