@@ -1,6 +1,7 @@
 """Sending chats from several clients at once."""
 
 import asyncio
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +17,20 @@ def send_all(url: str, bodies: Sequence[dict[str, Any]], clients: int) -> list[d
 
             async def send(body: dict[str, Any]) -> dict[str, Any]:
                 async with slots:
-                    return (await http.post("/v1/chat/completions", json=body)).raise_for_status().json()
+                    response = (await http.post("/v1/chat/completions", json=body)).raise_for_status()
+                    return _folded(response.text) if body.get("stream") else response.json()
 
             return await asyncio.gather(*map(send, bodies))
 
     return asyncio.run(run())
+
+
+def _folded(stream: str) -> dict[str, Any]:
+    """A stream's last choice and its usage."""
+    chunks = [json.loads(line[6:]) for line in stream.split("\n") if line.startswith("data: {")]
+    return {
+        key: next(chunk[key] for chunk in reversed(chunks) if chunk.get(key)) for key in ("choices", "usage")
+    }
 
 
 def user(text: str) -> list[dict[str, str]]:

@@ -50,12 +50,16 @@ PLACES = (
 )
 
 
-def tokens_a_second(url: str, model: str, prompts: list[str], clients: int) -> tuple[float, int]:
+def tokens_a_second(
+    url: str, model: str, prompts: list[str], clients: int, stream: bool
+) -> tuple[float, int]:
     """With the number of replies that came short; a blocked one counts as no output."""
     bodies = [
         {"model": model, "messages": user(text), "max_tokens": NEW_TOKENS, "temperature": 0}
         for text in prompts
     ]
+    if stream:
+        bodies = [body | {"stream": True, "stream_options": {"include_usage": True}} for body in bodies]
     began = time.perf_counter()
     replies = send_all(url, bodies, clients)
     seconds = time.perf_counter() - began
@@ -63,7 +67,7 @@ def tokens_a_second(url: str, model: str, prompts: list[str], clients: int) -> t
     return sum(counts) / seconds, sum(count < NEW_TOKENS for count in counts)
 
 
-def compare(model: str, dtype: str, rounds: int, peer_options: list[str]) -> None:
+def compare(model: str, dtype: str, rounds: int, stream: bool, peer_options: list[str]) -> None:
     prompts = [
         f"Write {form} about {what} in {where}." for form, what, where in product(FORMS, SUBJECTS, PLACES)
     ]
@@ -80,7 +84,7 @@ def compare(model: str, dtype: str, rounds: int, peer_options: list[str]) -> Non
             for turn in range(rounds + 1):
                 fresh = [prompts.pop() for _ in range(count if turn else clients)]
                 for name, server in sorted(servers.items(), reverse=bool(turn % 2)):
-                    rate, came_short = tokens_a_second(server.url, model, fresh, clients)
+                    rate, came_short = tokens_a_second(server.url, model, fresh, clients, stream)
                     if turn:
                         rates[name].append(rate)
                         short += came_short
@@ -99,6 +103,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 13))
+    parser.add_argument("--stream", action="store_true")
     parser.add_argument("--peer-options", default="", help="more options for `transformers serve`")
     arguments = parser.parse_args()
     dtype = str(choose_dtype(arguments.dtype, choose_device("auto"))).removeprefix("torch.")
@@ -106,7 +111,7 @@ def main() -> None:
     print("| Model | Clients | inde | `--gate none` | Peer | inde / peer | inde / `--gate none` | Short |")
     print("|---" * 8 + "|")
     for model in arguments.models:
-        compare(model, dtype, arguments.rounds, arguments.peer_options.split())
+        compare(model, dtype, arguments.rounds, arguments.stream, arguments.peer_options.split())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,6 +38,11 @@ def test_a_bundle_reads_back_and_a_refit_replaces_only_its_own_files(folder):
     write_bundle(REFIT, folder)
     assert read_bundle(folder) == REFIT
     assert len(list(folder.iterdir())) == 3
+
+
+def test_a_bundle_of_format_1_opens_whole():
+    """That folder is as a user's would be: never write it again."""
+    assert read_bundle(Path(__file__).parent / "format-1") == BUNDLE
 
 
 def test_an_interrupted_write_leaves_the_old_bundle(folder, monkeypatch):
