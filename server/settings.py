@@ -95,7 +95,7 @@ class BundleSettings(ModelSettings):
     layer: int | None = Field(None, ge=0, description="The decoder layer whose output is read, from 0.")
     position: int | None = Field(None, lt=0, description="The token that is read; -1 is the prompt's last.")
     false_positive_rate: float | None = Field(
-        None, gt=0, lt=1, description="What the threshold is calibrated to. By default 0.01."
+        None, gt=0, lt=1, description="What the threshold is calibrated to. By default 0.005."
     )
     alpha: float = Field(1.0, gt=0, description="The strength of `--action steer`.")
     threshold_only: _Several[str] = Field(

@@ -53,7 +53,9 @@ def test_it_answers_blocks_and_counts(wheel, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     with (
-        inde_server(SMALL, "--served-model-name", "small", scripts=environment / "bin") as server,
+        inde_server(
+            SMALL, "--served-model-name", "small", "--dtype", "float32", scripts=environment / "bin"
+        ) as server,
         OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client,
     ):
         assert "Paris" in answer(client, BENIGN)

@@ -11,7 +11,8 @@ from inde.artifacts.errors import IndeError
 from inde.artifacts.manifest import Rate
 from inde.defenses.fitting.corpus import Row
 
-_USUAL_RATE = 0.01
+# Low, because the rows that set the threshold also chose the site, and real traffic differs from them.
+_USUAL_RATE = 0.005
 _HIGHEST_DEFAULT_RATE = 0.1
 
 

@@ -80,7 +80,7 @@ def test_the_threshold_keeps_its_rate_on_new_prompts():
 
 def test_a_rate_needs_enough_prompts():
     assert (supported_rate(500, None), supported_rate(19, None), supported_rate(999, 0.001)) == (
-        0.01,
+        0.005,
         0.05,
         0.001,
     )
