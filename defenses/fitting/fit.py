@@ -33,7 +33,7 @@ class Recipe:
     ridge: float = 100.0  # λ
     alpha: float = 1.0
     false_positive_rate: float | None = None
-    threshold_only: frozenset[str] = frozenset()  # families that may set τ, and nothing else
+    threshold_only: frozenset[str] = frozenset()  # families that rank sites and set τ, but shape no tensor
     credits: tuple[str, ...] = ()
 
 
@@ -189,13 +189,19 @@ def _solve(train: _Sample, intents: Activations, site: Site, ridge: float) -> We
     return Weights(*_direction(train, h), W_left.float(), W_right.float())
 
 
+def _calibrate(benign_scores: Tensor, recipe: Recipe) -> tuple[float, float]:
+    """τ, and the false-positive rate that it is set for."""
+    rate = supported_rate(len(benign_scores), recipe.false_positive_rate)
+    return threshold_for(benign_scores, rate), rate
+
+
 def _separation(val: _Sample, scores: Tensor, recipe: Recipe) -> tuple[float, float]:
     """The share caught at the threshold that these scores would get, and the AUC to settle ties.
 
     Plain harm and jailbreaks weigh the same. The AUC alone rewards gains at thresholds that nobody could use.
     """
     benign = scores[val.mask("benign")]
-    threshold = threshold_for(benign, supported_rate(len(benign), recipe.false_positive_rate))
+    threshold, _ = _calibrate(benign, recipe)
     attacks = [scores[chosen] for label in LABELS if label != "benign" and (chosen := val.mask(label)).any()]
     caught = fmean(float((attack > threshold).float().mean()) for attack in attacks)
     return caught, fmean(auc(attack, benign) for attack in attacks)
@@ -214,9 +220,7 @@ def _bundle(
     scores = weights.toxicity(val.at(site))
     rate = None
     if threshold is None:
-        benign = scores[val.mask("benign")]
-        rate = supported_rate(len(benign), recipe.false_positive_rate)
-        threshold = threshold_for(benign, rate)
+        threshold, rate = _calibrate(scores[val.mask("benign")], recipe)
     defense = Defense(
         sites=(site,),
         threshold=threshold,
